@@ -658,3 +658,14 @@ def test_an_error_in_a_loop_that_was_handed_over_follows_its_stores():
     with pytest.raises(IndexError, match="index 40 is out of bounds"):
         fusec.jit(f)(x := X.copy())
     assert (x == np.arange(40)).all()
+
+
+def test_a_small_loop_that_appends_and_may_leave_runs_in_one_kernel():
+    def halvings(x):
+        history = []
+        while x > 1e-30:
+            history.append(x := x / 2)
+        return history
+
+    check(jitted := fusec.jit(halvings, strict=True), np.float64(3))
+    assert "runs in one kernel" in str(jitted.explain(np.float64(3)))

@@ -144,7 +144,7 @@ class Snapshot:
             self._holders[id(value)] = value, (entries := _entries(value))
             return [*entries.values(), *(value.now if kind is Items else ())]
         if kind in (GrowingList, Choice):
-            return value.options if kind is Choice else [value.parts]  # type: ignore[no-any-return]
+            return value.options if kind is Choice else [value.parts]
         if kind is tuple or _is_inert(value):
             return value if kind is tuple else ()
         if kind is FunctionType:

@@ -387,7 +387,9 @@ class Lengths:
         self._steps: Index = 0
         self.changing: list[tuple[dict[Hashable, Any], Hashable]] = []
         """The parts of the lists that the loop is sure to carry."""
-        for site, growing in trace.lists.items() if count is not None else ():
+        if count is None:
+            return
+        for site, growing in trace.lists.items():
             room: Any = trace.shapes.strategies.get((loop, site))
             if room is not None and room.items and trace.scope.is_within(growing.home):
                 self._steps = length_between(0, count)

@@ -25,7 +25,7 @@ def build_loop(site: Hashable, count: Index | None, body: Body) -> Values:
     if (site, IN_ROUNDS) not in trace.shapes.strategies:
         return whole.build()
 
-    def one_round(_: None, values: Values) -> Values:
+    def one_round(_: Index | None, values: Values) -> Values:
         taken = dynamic_size(values[_TAKEN], 0, 1) if type(values[_TAKEN]) is Converted else 0
         steps = taken + FIRST_STEPS
         if count is not None:
@@ -33,7 +33,8 @@ def build_loop(site: Hashable, count: Index | None, body: Body) -> Values:
             if whole.runs_once:
                 trace.require(count - taken - 1, "a round of a loop has no step")
 
-        def step(number: Index, values: Values) -> Values:
+        def step(number: Index | None, values: Values) -> Values:
+            assert number is not None
             return body.run(None if count is None else taken + number, values)
 
         read = {key: values[key] for key in body.read}

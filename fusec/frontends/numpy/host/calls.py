@@ -13,7 +13,7 @@ from fusec.dialects.dtypes import BY_NUMPY_NAME
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.control import unsized_type
+from fusec.dialects.graph.control import HOST_FUNCTIONS, unsized_type
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.proxies import Watcher, watcher_of
@@ -265,6 +265,8 @@ class HostCalls:
         is_plain = cause.endswith((f"{label} is not supported", "cannot be guarded"))
         why = f" ({cause})" if cause and not is_plain else ""
         text = f"{label} is not compiled{why}, and runs between kernels"
+        if trace.scope.parent is not None and getattr(HOST_FUNCTIONS[name], "native", None):
+            text = f"{label} is not compiled, but in a loop the CPU's kernels call its C function"
         account = FusecError(text, user_location())
         self.made.setdefault(str(account), account)
         return results
