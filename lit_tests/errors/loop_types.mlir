@@ -258,3 +258,12 @@ loop.kernel @k(%f: memref<?xf32>, %i: memref<?xi64>) do {
   // expected-error @below {{simt.immediate: a value of memref<?xf32> must have}}
   %y = simt.immediate %f : i64
 }
+
+// -----
+
+loop.kernel @k(%f: memref<?xf32>, %i: memref<?xi64>) do {
+  %function = loop.load %i[0] : i64
+  %drawn = loop.invoke %function, %function : f32
+  // expected-error @below {{loop.invoke: takes scalars of i64, and gives a scalar}}
+  %y = loop.invoke %function, %drawn : f32
+}
