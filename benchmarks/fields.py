@@ -1,6 +1,6 @@
 """Times ten programs from other fields under `@fusec.jit`, beside NumPy and numba.
 
-    python benchmarks/fields.py [PROGRAM ...] [--presets S L] [--store FOLDER]
+    python benchmarks/fields.py [PROGRAM ...] [--presets L S] [--store FOLDER]
 
 It needs Linux and the `bench` extra. The method is that of npbench.py.
 """
@@ -16,8 +16,8 @@ from npbench import add_options, compare, finish_options
 from npbench_contenders import Case
 
 PEERS = ["numpy", "numba", "numba-parallel"]
-WITH_LARGE_STEPS = {"k_means", "multigrid", "bicgstab", "lattice_boltzmann"}
-"""The programs that have statements for numba's threads to share. It is slow to compile those."""
+WITH_LARGE_STEPS = {"multigrid", "bicgstab"}
+"""The programs with statements for numba's threads to share, but for two on which they fail."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Program(Case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_options(parser, ["S", "L"], PEERS)
+    # A peer that is far behind is left out later, and threads are far behind only at S.
+    add_options(parser, ["L", "S"], PEERS)
     options = finish_options(parser, parser.parse_args(), [*fields_programs.SIZES])
     compare([*map(Program, options.kernels)], options)
 
