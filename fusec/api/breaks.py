@@ -44,13 +44,15 @@ from fusec.transforms.reference import Evaluator
 MOST_DRAWN_BYTES = 1 << 26
 """The most bytes of random numbers that may wait for the kernel that reads them."""
 FEWEST_STEP_OPS = 8
+FREE_STEPS = 32
+"""The steps of loops that are traced before it is asked whether that pays."""
 
 
 class Caller(Protocol):
     """What runs the parts of a single-use trace, and keeps account of them."""
 
     def run(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any: ...
-    def run_loop(self, site: Hashable, args: Arguments, is_compiled: bool) -> Any: ...
+    def run_loop(self, site: Hashable, args: Arguments, steps: int | None) -> Any: ...
     def note_break(self, cause: str) -> None: ...
     def is_worthwhile(self) -> bool: ...
 
@@ -91,7 +93,7 @@ class Breaks:
 
         The work that it held is lost, so the call cannot go on.
         """
-        self._drawn_bytes = 0
+        self._drawn_bytes = self._steps = 0
         self._overlaps = Overlaps()
         self._resumables: dict[int, Iterator[Any]] = {}
 
@@ -137,12 +139,15 @@ class Breaks:
         self._drawn_bytes += result.nbytes if type(result) is np.ndarray else 0
         return self.captures.tracer_for(result, source_of(result), "a result")
 
-    def call_loop(self, site: Hashable, args: tuple[Any, ...], is_compiled: bool) -> Any:
-        """Returns the outcome of a loop that runs by itself, or None if it does not compile."""
+    def call_loop(self, site: Hashable, args: tuple[Any, ...], steps: int | None) -> Any:
+        """Returns the outcome of a loop that runs by itself, or None if it does not compile.
+
+        With a guess at its `steps` it is compiled, and without one it runs on real values.
+        """
         reals = tuple(self.commit(args))
         try:
             with self.trace.suspended():
-                outcome = self.caller.run_loop(site, reals, is_compiled)
+                outcome = self.caller.run_loop(site, reals, steps)
         finally:
             self._refresh()
         return self.captures.tracer_for(outcome, source_of(outcome), "a variable")
@@ -153,8 +158,12 @@ class Breaks:
             self.commit(())
             self._refresh()
 
-    def is_worthwhile(self) -> bool:
-        return self.caller.is_worthwhile()
+    def count_step(self) -> bool:
+        """Counts a loop's step, and returns whether the rest is better left to Python."""
+        self._steps += 1
+        if self._steps % FREE_STEPS == 0:  # Only what has run can be judged.
+            self.end_step()
+        return self._steps >= FREE_STEPS and not self.caller.is_worthwhile()
 
     def real_value(self, value: Any) -> Any:
         self.caller.note_break("Python needs the values of an array")

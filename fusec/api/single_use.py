@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.dialects.func import FuncOp
 
@@ -21,8 +22,10 @@ from fusec.frontends.numpy.tracer import (
 
 MOST_EXPLAINED_BREAKS = 1000
 """The number of graph breaks after which `explain` stops following a call."""
-OPS_REPAID_BY_A_LOOP = 64
-"""The number of traced ops whose cost a compiled loop is taken to make up for."""
+STEPS_PER_OP = 128
+"""The compiled steps of a loop, on small arrays, that make up for tracing one op."""
+OPS_OF_A_LOOP = 8
+"""The traced ops that take as long as handing a loop over does."""
 
 LoopCall = Callable[[Hashable, Arguments], Any]
 
@@ -38,11 +41,13 @@ class SingleUse:
         self._nbytes += result_bytes(graph.body.block)
         return self.cache.run(graph, inputs, is_on_device)
 
-    def run_loop(self, site: Hashable, args: Arguments, is_compiled: bool) -> Any:
-        if not is_compiled:
+    def run_loop(self, site: Hashable, args: Arguments, steps: int | None) -> Any:
+        if steps is None:
             return run_loop(*args)
         if (outcome := self.call_loop(site, args)) is not None:
-            self._nbytes.append(OPS_REPAID_BY_A_LOOP * BYTES_TO_REPAY_TRACING)
+            sizes = (x.nbytes for x in args[3] if isinstance(x, np.ndarray))
+            saved = steps * max(BYTES_TO_REPAY_TRACING // STEPS_PER_OP, max(sizes, default=0) // 8)
+            self._nbytes += [saved // OPS_OF_A_LOOP] * OPS_OF_A_LOOP
         return outcome
 
     def note_break(self, cause: str) -> None:
@@ -70,11 +75,11 @@ class Explained(SingleUse):
         self.note_graph(graph, inputs, is_on_device)
         return super().run(graph, inputs, is_on_device)
 
-    def run_loop(self, site: Hashable, args: Arguments, is_compiled: bool) -> Any:
-        if not is_compiled:
+    def run_loop(self, site: Hashable, args: Arguments, steps: int | None) -> Any:
+        if steps is None:
             raise Interruption("the rest of the loop runs unjitted", None, True)
         self.has_run_loop = True
-        return super().run_loop(site, args, is_compiled)
+        return super().run_loop(site, args, steps)
 
     def note_break(self, cause: str, place: LocationAttr | str | None = None) -> None:
         super().note_break(cause)

@@ -138,3 +138,13 @@ def test_rows_that_numpy_may_be_handed(shape, target):
     x = drawn(shape)
     x.reshape(-1)[-9 if x.ndim > 1 else len(x) :] = np.nan
     check(f, x, target=target)
+
+
+@pytest.mark.parametrize("types", ["i8 i8", "u1 i4", "f8 f4", "i4 f8", "u8 i8"])
+def test_isin_of_a_long_table(types):
+    random = np.random.default_rng(0)
+    x, table = (random.integers(0, 250, 200).astype(each) for each in types.split())
+    if x.dtype.kind == "f":
+        x[:3], table[:3] = [np.nan, -0.0, np.inf], [0.0, np.nan, np.inf]
+    found = fusec.jit(lambda x, table: np.isin(x.reshape(10, 20), table), strict=True)(x, table)
+    np.testing.assert_array_equal(found, np.isin(x.reshape(10, 20), table), strict=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import F64, I64
-from fusec.dialects.errors import FusecTypeError, FusecValueError
+from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.compaction import coordinates_at
 from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.dialects.graph.movement import Gather
@@ -24,6 +24,9 @@ from fusec.frontends.numpy.operands import (
 )
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import current_trace
+
+LONGEST_SCANNED = 128
+"""The most values that `isin` compares each element with. More are sorted, and searched."""
 
 
 @implements(np.searchsorted)
@@ -73,7 +76,19 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
 
 @implements(np.isin)
 def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
-    is_found = np.any(as_array(element)[..., None] == as_array(test_elements).ravel(), -1)
+    x: Any = as_array(element)
+    table: Any = as_array(test_elements).ravel()
+    is_long = current_trace().shapes.decide(table.tensor.shape[0] - LONGEST_SCANNED - 1)
+    if is_long is None and not current_trace().is_on_device:
+        raise FusecError("the number of values to look for is not known yet")
+    is_ordered = x.dtype.kind != "c" != table.dtype.kind and (
+        x.dtype.kind == "f" or table.dtype.kind == "f" or common_type(x, table).kind != "f"
+    )
+    if not (is_ordered and is_long):
+        is_found = np.any(x[..., None] == table, -1)
+    else:
+        table = np.sort(table)
+        is_found = table[np.minimum(searchsorted(table, x), table.shape[0] - 1)] == x
     return as_array(~is_found if invert else is_found)[...]
 
 

@@ -42,6 +42,8 @@ from fusec.frontends.numpy.python_arithmetic import negation
 from fusec.frontends.numpy.trace import Strategy, current_trace
 
 _DONE = object()
+MANY_STEPS = 1 << 13
+"""The steps that a `while`, or a nest of loops, is taken to have."""
 _COMPENSATES = sys.version_info >= (3, 12)
 """True if `sum` adds Python's floats more exactly than a loop does."""
 
@@ -307,26 +309,27 @@ class Interpreter:
         assert breaks is not None
         handover = Handover(self.routine, loop)
 
-        def run_apart(recipe: Any, is_compiled: bool) -> bool:
+        def run_apart(recipe: Any, steps: int | None) -> bool:
             if (arguments := handover.arguments(state, stack)) is None:
                 return False
             given = frame.function, loop.head, recipe, *arguments
-            outcome = frame.relay(breaks.call_loop, self._site(loop.head), given, is_compiled)
+            outcome = frame.relay(breaks.call_loop, self._site(loop.head), given, steps)
             if outcome is not None:
                 handover.go_on(state, stack, outcome)
             return outcome is not None
 
-        is_long = not items or bool(
-            items.recipe and items.items and (items.length or 0) > MOST_STEPS
-        )
-        if is_long and run_apart(items and items.recipe, True):
+        length = (items.length or 0) if items and items.recipe and items.items else 0
+        is_long = not items or length > MOST_STEPS
+        is_flat = items and not any(loop.head < at < loop.latch for at in self.routine.loops)
+        if is_long and run_apart(items and items.recipe, length if is_flat else MANY_STEPS):
             return None
-        iterator = items and frame.relay(iter, frame.relay(items.real))
+        iterator, may_leave = items and frame.relay(iter, frame.relay(items.real)), True
         for count in itertools.count():
             frame.offset = offset
-            is_dear = is_long and count == MOST_STEPS and not breaks.is_worthwhile()
-            if is_dear and run_apart(iterator and (iterator,), False):
-                break
+            if may_leave and (not items or items.is_private) and breaks.count_step():
+                if run_apart(iterator and (iterator,), None):
+                    break
+                may_leave = False
             if is_long and count:
                 frame.relay(breaks.end_step)
             if iterator is not None:

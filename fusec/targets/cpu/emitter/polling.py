@@ -52,13 +52,15 @@ def _needs_strips(op: loop.For) -> bool:
 
     One that walks through a tensor cannot be much longer than a pass over memory.
     """
-    if not op.outlined or op.step != 1 or not _is_long(op) or has_long_loops(op):
+    is_whole = isinstance(op.step, int) and STEPS_BETWEEN_POLLS % op.step == 0
+    if not is_whole or not _is_long(op) or has_long_loops(op):
         return False
     if isinstance(length := op.stop - op.start, int):
         return length > STEPS_BETWEEN_POLLS
     accesses = (x for x in op.body.ops if isinstance(x, loop.Access))
     is_walk = any(coefficient(x.at, op.var.text) not in (0, None) for x in accesses)
-    return not is_walk or (isinstance(around := op.parent_op(), loop.Kernel) and not around.grid)
+    is_alone = isinstance(around := op.parent_op(), loop.Kernel) and not around.grid
+    return not is_walk or (op.outlined and is_alone)
 
 
 class Poller:
