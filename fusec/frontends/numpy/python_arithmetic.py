@@ -80,10 +80,9 @@ def bounds_of(value: Any) -> Bounds:
         return value.bounds if value.size is None else bounds_of_size(value.size)
     if type(value) is not Number:
         return value, value
-    return next(
-        ((-n, n) for n in (1 << 30, LARGEST_INTEGER, MAX_INTEGER) if -n <= value <= n),
-        (-(1 << 64), 0),
-    )  # type: ignore[operator]
+    number: Any = value
+    limits = (1 << 30, LARGEST_INTEGER, MAX_INTEGER)
+    return next(((-n, n) for n in limits if -n <= number <= n), (-(1 << 64), 0))
 
 
 def tensor_of(value: Any) -> Tensor:
