@@ -83,6 +83,10 @@ class FusecRuntimeError(FusecError, RuntimeError):
     pass
 
 
+class FusecLimitError(FusecError):
+    """The refusal of input so large that running it unjitted would only fail more slowly."""
+
+
 class FusecAttributeError(FusecError, AttributeError):
     pass
 

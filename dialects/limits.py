@@ -25,6 +25,6 @@ MAX_FORMULA = 1 << 20
 """The most characters in one `floordiv`, `min` or `max`."""
 
 
-def require_within(count: int, limit: int, what: str) -> None:
+def require_within(count: int, limit: int, what: str, error: type[FusecError] = FusecError) -> None:
     if count > limit:
-        raise FusecError(f"{what} is past the limit of {limit:,}")
+        raise error(f"{what} is past the limit of {limit:,}")

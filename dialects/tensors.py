@@ -16,7 +16,7 @@ from xdsl.printer import Printer
 from fusec._private.xdsl import TYPE_FIELD
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
-from fusec.dialects.errors import FusecAxisError, FusecError, FusecValueError
+from fusec.dialects.errors import FusecAxisError, FusecError, FusecLimitError, FusecValueError
 from fusec.dialects.index import Expr, Index, Indices, depth, memoized, names, product
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_NESTING, MAX_RANK, require_within
@@ -92,14 +92,14 @@ class Strided(Protocol):
 
 def check_shape(shape: Indices) -> None:
     if len(shape) > MAX_RANK:
-        raise FusecError(f"rank {len(shape)} is past the limit of {MAX_RANK}")
+        raise FusecLimitError(f"rank {len(shape)} is past the limit of {MAX_RANK}")
     for size in shape:
         require_within(depth(size), MAX_NESTING, "the nesting of a size's formula")
     known = [size for size in shape if isinstance(size, int) and size]
     if min(known, default=0) < 0:
         raise FusecValueError(f"the shape {list(shape)} has a negative size")
     if math.prod(known) > MAX_ELEMENTS:
-        raise FusecError(f"the shape {list(shape)} is past the limit of 2^47 elements")
+        raise FusecLimitError(f"the shape {list(shape)} is past the limit of 2^47 elements")
 
 
 @lru_cache(maxsize=4096)

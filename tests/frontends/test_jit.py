@@ -234,7 +234,6 @@ def test_names_stay_text(normal):
 REFUSED = {
     "numpy.packbits is not compiled": lambda x: np.packbits(x > 0),
     "numpy.fft.fft is not compiled": lambda x: np.fft.fft(x),
-    "boolean mask": lambda x: x[x > 0],
     "float\\(\\) needs the values": lambda x: math.ulp(x[0]),
     "do not broadcast": lambda x: x + x[1:],
     "index 9 is out of bounds": lambda x: x[9],

@@ -1,5 +1,7 @@
 """Input past a limit is refused quickly: each case has a cap on memory and on processor time."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -154,11 +156,11 @@ def test_unrolling_stops_at_a_number_of_ops(monkeypatch):
         fusec.onnx.InferenceSession(model(f"g (float[4] a) => (float[4] b) {{ {body} }}", count=2))
 
     def endless(x):
-        while True:
+        for _ in itertools.repeat(None):
             x = -x
 
     with pytest.raises(fusec.FusecError, match=r"test_limits.py:\d+:\d+: the number of ops"):
-        fusec.jit(endless)(np.ones(4))
+        fusec.jit(endless, strict=True)(np.ones(4))
 
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"

@@ -133,7 +133,9 @@ def named_length(length: Index) -> Index:
     if not any(is_bound(from_terms({(call,): 1})) for call in calls(length)):
         return length
     if length not in trace.scope.bound:
-        trace.scope.bound[length] = flow.named(trace.builder, length)
+        trace.scope.bound[length] = named = flow.named(trace.builder, length)
+        if (site := trace.site_behind(length)) is not None:
+            trace.sites |= dict.fromkeys(names(named), site)
     return trace.scope.bound[length]
 
 

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import I64
-from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
+from fusec.dialects.errors import (
+    FusecError,
+    FusecIndexError,
+    FusecLimitError,
+    FusecTypeError,
+    FusecValueError,
+)
 from fusec.dialects.graph import flow, padding
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.elementwise import Remainder
@@ -80,7 +86,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
         count = operator.index(indices_or_sections)
         if count < 1:
             raise FusecValueError("there must be at least one section")
-        require_within(count, MAX_OPS, "the number of sections")
+        require_within(count, MAX_OPS, "the number of sections", FusecLimitError)
         each, longer = divmod(x.shape[axis], count)
         longer = 0 if longer == 0 else longer
         cuts = [each * n + min(n, longer) for n in range(1, count)]

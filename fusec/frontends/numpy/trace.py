@@ -329,14 +329,21 @@ class Trace:
         self.shapes.causes[site] = cause, may_pick
         return self.shapes.revise(site, Strategy.UNROLLED)
 
+    def site_behind(self, size: Index) -> Hashable:
+        """Returns the innermost loop that a bound size follows from, or None if data has a part."""
+        if all(name in self.sites for name in names(size) if name[0] == "_"):
+            return self.sites.get(self.premises.newest(size) or "")
+        return None
+
     def needs_number(self, size: Index, may_pick: bool = False) -> BaseException:
         """Returns the exception for a use of a bound size where only a number will do.
 
         If Python itself asks, the number `may_pick` one of its objects.
         """
-        if all(is_counter(name) or name in self.sites for name in names(size) if name[0] == "_"):
-            site = self.sites.get(self.premises.newest(size) or "")
-            return self.unstage("its counter is needed as a number", site, may_pick)
+        if (site := self.site_behind(size)) is not None:
+            is_count = is_counter(self.premises.newest(size) or "")
+            what = "its counter" if is_count else "a size that it changes"
+            return self.unstage(f"{what} is needed as a number", site, may_pick)
         return FusecError("a size that comes from data is needed as a number")
 
     @contextmanager

@@ -11,7 +11,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
 
 from fusec.costs import NEGLIGIBLE
-from fusec.dialects.errors import ERRORS, FusecError, located, recorded_errors
+from fusec.dialects.errors import ERRORS, FusecError, FusecLimitError, located, recorded_errors
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import View
@@ -273,10 +273,10 @@ def _attempt(
 def _after_error(trace: Trace, error: Exception, was_caught: bool) -> Fallback:
     """Returns the fallback for an error in tracing, or raises it.
 
-    The plain function decides whether it is one, except on a GPU, where that cannot run.
+    The plain function decides whether it is one, except past a limit, or on a GPU.
     """
     shown = at_users_line(error, trace.location)
-    if not was_caught and trace.is_on_device:
+    if not was_caught and (trace.is_on_device or isinstance(error, FusecLimitError)):
         raise shown from None
     text = (
         f"{type(error).__name__}: {shown.cause}"

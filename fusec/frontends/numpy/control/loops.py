@@ -1,14 +1,14 @@
 """Builds an `scf.for` or an `scf.while` from a body, which is traced until its types settle."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i64
-from xdsl.ir import Block, BlockArgument, Region
+from xdsl.ir import Block, BlockArgument, Region, SSAValue
 
 from fusec.dialects.control import LOOPS, host_ops
 from fusec.dialects.dtypes import BOOL, I64
@@ -111,7 +111,14 @@ class LoopBuilder:
 
     def _argument(self, block: Block, key: Hashable, type_: flow.Joined) -> Tensor:
         self.arguments[key] = block.insert_arg(type_.type, len(block.args))
-        return flow.received(self.trace.builder, [type_], [self.arguments[key]])[0]
+        return self._received([type_], [self.arguments[key]])[0]
+
+    def _received(self, types: list[flow.Joined], values: Sequence[SSAValue]) -> list[Tensor]:
+        """Names the sizes that the loop changes. Unrolling it makes numbers of them again."""
+        trace, earlier = self.trace, len(self.trace.premises.bound)
+        tensors = flow.received(trace.builder, types, values)
+        trace.sites |= dict.fromkeys(trace.premises.bound[earlier:], self.site)
+        return tensors
 
     def _bind_counter(self, scope: Scope) -> Index | None:
         if self.count is None:
@@ -239,7 +246,7 @@ class LoopBuilder:
             op = scf.ForOp(*bounds, operands, block)  # type: ignore[call-arg,arg-type]
         builder.insert(op)
         trace.sites[op] = self.site
-        results = flow.received(builder, [types[key] for key in keys], op.results)
+        results = self._received([types[key] for key in keys], op.results)
         return dict(zip(keys, results, strict=True))
 
     def _condition(self, keys: list[Hashable], types: dict[Hashable, flow.Joined]) -> Block:

@@ -8,6 +8,7 @@ from typing import Any
 from xdsl.dialects.builtin import LocationAttr
 
 from fusec.dialects.errors import places
+from fusec.dialects.limits import MAX_OPS
 from fusec.frontends.numpy.control.iterables import Iterable
 from fusec.frontends.numpy.trace import Strategy, current_trace
 
@@ -105,6 +106,9 @@ class Unrolling:
         )
         cause, is_over_objects = trace.shapes.causes[self.site]
         most = MOST_FORCED_OPS * (8 if is_over_objects else 1)
+        if trace.numpy.host.lessons.is_strict:  # A slow compile is better than an error.
+            steps_in_all = (outermost.iterable and outermost.iterable.length) or 0
+            most = MAX_OPS * (outermost.steps + 1) // max(steps_in_all, outermost.steps + 1)
         if (
             trace.forced_steps > MOST_FORCED_STEPS
             and max(ops, (guards - self.first_guard) // 8) > most

@@ -15,6 +15,7 @@ from fusec.costs import (
     power_of_two_within,
 )
 from fusec.dialects import loop
+from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Index,
@@ -107,6 +108,8 @@ class _Chooser:
         self.sizes = sizes
         self.grid = grid = loop.by_name(kernel.grid)
         nests = kernel.nests()
+        if not nests:
+            raise FusecError("a kernel needs at least one nest", kernel.location)
         self.has_one_nest = len(nests) == 1
         main = max(nests, key=lambda nest: estimate(product(nest.extents.values())))
         self.main_nest = main
