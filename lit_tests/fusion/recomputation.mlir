@@ -52,3 +52,30 @@ func.func @later_loop(%x: tensor<1000000xf32>) -> tensor<1000000xf32> {
   %z = graph.sub %y, %most
   func.return %z : tensor<1000000xf32>
 }
+
+// -----
+
+// Each padded element is read 100 times, so its bounds are tested once and it is kept.
+// CHECK-LABEL: @padding_of_long_windows
+// CHECK:       graph.pad {{.*}} attributes {plan
+func.func @padding_of_long_windows(%x: tensor<500xf32>, %taps: tensor<100xf32>) -> tensor<500xf32> {
+  %zero = graph.fill {value = 0.0} : tensor<f32>
+  %padded = graph.pad %x, %zero {before = [99], after = [0]} : tensor<599xf32>
+  %windows = graph.windows %padded {axes = [0], size = [100], step = [1], dilation = [1]} : tensor<500x100xf32>
+  %terms = graph.mul %windows, %taps : tensor<500x100xf32>
+  %sums = graph.sum %terms {axes = [1]} : tensor<500xf32>
+  func.return %sums : tensor<500xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @padding_of_short_windows
+// CHECK:       graph.pad {{.*}}after = [0]} :
+func.func @padding_of_short_windows(%x: tensor<500xf32>, %taps: tensor<10xf32>) -> tensor<500xf32> {
+  %zero = graph.fill {value = 0.0} : tensor<f32>
+  %padded = graph.pad %x, %zero {before = [9], after = [0]} : tensor<509xf32>
+  %windows = graph.windows %padded {axes = [0], size = [10], step = [1], dilation = [1]} : tensor<500x10xf32>
+  %terms = graph.mul %windows, %taps : tensor<500x10xf32>
+  %sums = graph.sum %terms {axes = [1]} : tensor<500xf32>
+  func.return %sums : tensor<500xf32>
+}

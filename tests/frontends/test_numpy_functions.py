@@ -157,7 +157,7 @@ def test_an_empty_selection_has_no_maximum(normal):
         fusec.jit(updating("z = a[b > 9].max()"), strict=True)(normal(40, 6), normal(40, 6), None)
 
 
-@pytest.mark.parametrize("lengths", [(300, 4), (20, 50), (1, 1)])
+@pytest.mark.parametrize("lengths", [(300, 4), (20, 50), (1, 1), (200, 90)])
 def test_convolving(normal, lengths):
     def f(x, v):
         return (

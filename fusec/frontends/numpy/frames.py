@@ -1,5 +1,6 @@
 """Tells the user's code from libraries', and finds the user's line."""
 
+import contextlib
 import sysconfig
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -47,7 +48,7 @@ def is_library_file(file: str) -> bool:
 
 def is_own_file(file: str) -> bool:
     """Returns whether the code runs on behalf of a traced call, rather than making one."""
-    return file.startswith((_NUMPY, _FUSEC)) or "/xdsl/" in file
+    return file.startswith((_NUMPY, _FUSEC, contextlib.__file__)) or "/xdsl/" in file
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 Every other value is computed where it is read, at the reader's index.
 """
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -33,6 +34,7 @@ from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
+from fusec.dialects.index import product
 from fusec.dialects.tensors import regroups, spec_of
 from fusec.fusion.engine.policy import Demand, Policy
 from fusec.fusion.engine.stencils import inline_stencils
@@ -46,6 +48,7 @@ MAX_INLINED_OPS = 100
 MAX_NESTED_RESHAPES = 4
 """The most reshapes in an inlined value. Each can double the length of an index expression."""
 MAX_INLINED_PIECES = 4
+MOST_PADDED_TAPS = 64
 
 Readings = dict[Operation, list[tuple[SSAValue, bool]]]
 
@@ -250,6 +253,7 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
             is_rounded = any(isinstance(x.owner, Saturate) for x in streams)
             fits &= not is_rounded or cost < policy.load_cost + Saturate.cost
         fits &= cost <= policy.keeping_cost or not _stacks_rows(op)
+        fits &= not _pads_long_windows(op)
         fits &= is_free or len(streams) < policy.most_streams - 1
         if demand and fits and not is_free:
             fits = policy.recomputes(cost, len(streams), op.spec.size, demand)
@@ -266,6 +270,15 @@ def _ends_narrow(op: Elementwise) -> bool:
     """Returns whether the op quantises, or gives narrow elements that another kernel will pad."""
     is_padded = any(isinstance(use.operation, Pad) for use in op.result.uses)
     return type(op) is Saturate or (is_padded and op.spec.dtype.bits < 32)
+
+
+def _pads_long_windows(op: GraphOp) -> bool:
+    """Returns whether the op pads for windows so long that a test for each read would dominate."""
+    return isinstance(op, Pad) and any(
+        isinstance(reader := use.operation, Windows)
+        and estimate(product(reader.size)) > MOST_PADDED_TAPS * math.prod(reader.step)
+        for use in op.result.uses
+    )
 
 
 def _varies_in_a_row(value: SSAValue) -> bool:
