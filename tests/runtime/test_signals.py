@@ -96,6 +96,18 @@ def test_ctrl_c_ends_a_call_of_one_long_task():
     assert (energies(np.ones(8), np.zeros(300)) == 90_000).all()
 
 
+def test_ctrl_c_ends_a_loop_that_became_one_reduction():
+    @fusec.jit
+    def checksum(count):
+        total = 0
+        for i in range(count):
+            total += (i ^ (i >> 3)) % 7
+        return total
+
+    assert checksum(3000) == checksum.traced_function(3000)
+    interrupt(checksum, 10**14)
+
+
 def test_ctrl_c_ends_an_onnx_call():
     from onnx_models import model
 
