@@ -150,7 +150,7 @@ def _is_read_again(program: CpuProgram) -> bool:
     return False
 
 
-def _outweighs(work: Number, nbytes: Number, per_byte: int = WORK_PER_COPIED_BYTE) -> Number:
+def _outweighs(work: Number, nbytes: Number, per_byte: int) -> Number:
     return all_of(at_least(work, LONGEST_UNWATCHED_WORK), at_least(work // per_byte, nbytes))
 
 
@@ -205,7 +205,8 @@ def deferral(source: FuncOp, program: CpuProgram, given: Evaluator) -> tuple[Num
         return 0, writes_needed(source, program, given)
     try:
         work = _WorkCounter(program, given).of_block(function.body.block)
-        copies = _outweighs(work, sum(given(spec_of(function.args[n]).nbytes) for n in lent))
+        nbytes = sum(given(spec_of(function.args[n]).nbytes) for n in lent)
+        copies = _outweighs(work, nbytes, WORK_PER_COPIED_BYTE)
     except _Unbounded:
         copies = 1
     return copies, copies * writes_needed(source, program.on_copies(), given)
@@ -230,7 +231,7 @@ def writes_needed(source: FuncOp, program: CpuProgram, given: Evaluator) -> Numb
     arguments = {n: program.function.args[n] for n in program.written_arguments}
     nbytes = sum(size(spec_of(x).nbytes) for x in arguments.values())
     work = program.work_of(after, size)
-    is_long = 1 if is_from_data else _outweighs(work, nbytes)
+    is_long = 1 if is_from_data else _outweighs(work, nbytes, WORK_PER_COPIED_BYTE)
     if not _is_read_again(program) and not any(isinstance(op, Scatter) for op in source.body.ops):
         return is_long * Writes.LAST.value
     storing = program.work_of((x for calls in program.writers.values() for x in calls), size)
