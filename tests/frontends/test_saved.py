@@ -222,7 +222,10 @@ def test_a_newer_version_is_neither_read_nor_overwritten(folder):
         (lambda ir, weights: os.truncate(weights, 500), "truncated"),
         (lambda ir, weights: os.truncate(weights, 5000), "not fully covered"),
         (lambda ir, weights: edit(weights, b'{"w"', b'["w"'), "invalid JSON"),
-        (lambda ir, weights: edit(weights, b"F64", b"C64"), "has the type C64"),
+        (
+            lambda ir, weights: edit(weights, b'F64","shape":[100', b'F4","shape":[1600'),
+            "has the type F4",
+        ),
         (lambda ir, weights: edit(weights, b"F64", b"I64"), r"is i64\[100\], not f64"),
         (lambda ir, weights: edit(weights, b"[100]", b"[999]"), "invalid shape"),
         (lambda ir, weights: edit(weights, b"[100]", b"[-10]"), "invalid value"),
