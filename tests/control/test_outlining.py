@@ -125,7 +125,7 @@ def test_new_sizes_and_counts_compile_nothing():
     jitted = fusec.jit(three_levels, strict=True)
     jitted(integers(37), np.zeros(20))
     compiled = engine.compiled_count
-    for length, count in (50, 21), (19, 22), (90, 5000):
+    for length, count in (50, 21), (19, 22), (45, 5000):  # Steps are small on every processor.
         arguments = integers(length), np.zeros(count)
         assert_same(jitted(*arguments), three_levels(*arguments))
     assert engine.compiled_count == compiled

@@ -278,9 +278,7 @@ class _BodyEmitter:
             case lanewise.Scale():
                 return self._scale(operands[0], operands[1], describe(op.result.type)[0].bits)
             case lanewise.Pack():
-                return builder.like_operands(
-                    "experimental.vector.compress", *operands, zeros(operands[0].type)
-                )
+                return self._pack(operands[0], operands[1], describe(op.result.type)[0].bits)
             case lanewise.Call():
                 return emit_call(builder, op.callee, operands)
             case lanewise.Dot():
@@ -332,6 +330,15 @@ class _BodyEmitter:
 
     def _fenced(self, value: Value) -> Value:
         return self.builder.like_operands("arithmetic.fence", value)
+
+    def _pack(self, value: Value, mask: Value, bits: int) -> Value:
+        """Compresses the lanes as integers, since LLVM aborts on floats without AVX-512."""
+        builder, element = self.builder, {8: I8, 16: I16, 32: I32, 64: I64}[bits]
+        words = builder.cast("bitcast", value, with_lanes(element, value.type.lanes))
+        packed = builder.like_operands(
+            "experimental.vector.compress", words, mask, zeros(words.type)
+        )
+        return builder.cast("bitcast", packed, value.type)
 
     def _scale(self, value: Value, exponent: Value, bits: int) -> Value:
         """Emits `vscalef` for each register. LLVM's `ldexp` would convert the exponent."""
